@@ -15,7 +15,7 @@ import yaml
 
 import sgdlimit as sl
 from sgdlimit.config import examples, schema
-from sgdlimit.problem import starts
+from sgdlimit.figures.derived_odes import model_to_derive
 from sgdlimit.theory.derivation.latex.layout import Display
 
 PAGE = Path(__file__).parents[1] / "docs/gallery.md"
@@ -50,11 +50,7 @@ def _lines(name: str) -> str:
 def _model(name: str) -> sl.Model:
     """Return the model whose ODE is shown. It comes from the last case of the example's figure."""
     case = schema.load([examples.by_name()[name]]).studies[name].cases[-1]
-    model = dataclasses.replace(case.model, **SMALLER.get(name, {}))
-    if "a" in starts.variable_shapes(case.start, case.model) and "a(0)" not in model.equations:
-        # A derivation sees no start, and keeps the second layer as symbols only if it has a line.
-        model = dataclasses.replace(model, equations=f"{model.equations}\na(0) = ones(p)")
-    return model
+    return dataclasses.replace(model_to_derive(case), **SMALLER.get(name, {}))
 
 
 def _formula(equations: list[Display]) -> str:

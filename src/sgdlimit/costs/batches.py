@@ -10,7 +10,6 @@ piece of work that one worker does alone. The thresholds here are choices that a
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from sgdlimit.costs import durations, memory
@@ -111,9 +110,11 @@ def batch_bytes(case: Case) -> float:
     return seeds * run_bytes + ode_bytes + record_bytes
 
 
-def is_small_case(case: Case) -> bool:
+def is_bundled(case: Case, layout: str) -> bool:
+    """Return whether a study of this layout runs the case in a bundle, as a grid's small ones."""
     return (
-        durations.computing_seconds(case) < _SMALL_CASE_SECONDS
+        layout == "grid"
+        and durations.computing_seconds(case) < _SMALL_CASE_SECONDS
         and memory.cache_bytes(case) < _SMALL_CASE_BYTES
     )
 
@@ -139,7 +140,7 @@ def _seconds_in_group(group: Sequence[Case]) -> list[float]:
     first, *others = map(durations.ode_seconds, group)
     if not others:
         return [first]
-    saved = (1 - _SHARED_ODE_FACTOR) * durations.ode_seconds(replace(group[0], predictions=()))
+    saved = (1 - _SHARED_ODE_FACTOR) * durations.solving_seconds(group[0])
     return [first, *(max(seconds - saved, 0) for seconds in others)]
 
 
@@ -153,8 +154,8 @@ def ode_seconds_by_case(cases: Sequence[Case], layout: str) -> list[float]:
     seconds = dict.fromkeys(cases, 0.0)
     for group in solutions.groups_with_one_solve(x for x in cases if x.seeds_share_odes):
         seconds.update(zip(group, _seconds_in_group(group), strict=True))
-    for previous, case in itertools.pairwise(cases if layout == "grid" else ()):
-        if case.model != previous.model or not seconds[case] or not is_small_case(case):
+    for previous, case in itertools.pairwise(cases):
+        if case.model != previous.model or not seconds[case] or not is_bundled(case, layout):
             continue
         if (key := (graph_of(case.model), case.model.schedule)) not in can_share:
             drift = drift_for_ode(case.model, case.first_overlaps(0), case.odes[0])

@@ -126,10 +126,15 @@ def solution_seconds(model: Model, distinct: int, records: int, horizon: float, 
     return float(accuracy + min(explicit, implicit) + records * per_record)
 
 
-def solving_seconds(case: Case, ode: str) -> float:
+def one_ode_seconds(case: Case, ode: str) -> float:
     """Return the time of one of the case's ODEs, for one start."""
     distinct = distinct_students(case.model, case.start)
     return solution_seconds(case.model, distinct, len(case.steps), case.steps[-1] * case.dt, ode)
+
+
+def solving_seconds(case: Case) -> float:
+    """Return the time of all the case's ODEs, for one start."""
+    return sum((one_ode_seconds(case, ode) for ode in case.odes), 0.0)
 
 
 def predicting_seconds(case: Case) -> float:
@@ -142,7 +147,7 @@ def predicting_seconds(case: Case) -> float:
 
 def ode_seconds(case: Case) -> float:
     """Return the time of all the case's ODEs and predicted fluctuations, for one start."""
-    return sum((solving_seconds(case, ode) for ode in case.odes), 0.0) + predicting_seconds(case)
+    return solving_seconds(case) + predicting_seconds(case)
 
 
 def shared_ode_seconds(case: Case) -> float:

@@ -124,10 +124,6 @@ def _factors(part: _Part, costs: Mapping[Case, float], machine: Machine) -> dict
     return {case: factors.get(case) or mean_factor(case.engine) for case in costs}
 
 
-def _solving_seconds(case: Case) -> float:
-    return sum(durations.solving_seconds(case, ode) for ode in case.odes)
-
-
 def _drift_seconds(case: Case) -> float:
     students = durations.distinct_students(case.model, case.start)
     return timing.drift_seconds(case.model, students, case.odes[0])
@@ -170,11 +166,11 @@ class Forecast:
         solving = {
             case: max(shared[case] - predicting[case], 0)
             if case.seeds_share_odes
-            else case.seeds * _solving_seconds(case)
+            else case.seeds * durations.solving_seconds(case)
             for case in cases
         }
         solving_factors = _factors(
-            _Part(_drift_seconds, _solving_seconds, self._try_solving), solving, machine
+            _Part(_drift_seconds, durations.solving_seconds, self._try_solving), solving, machine
         )
         predicting_factors = _factors(
             _Part(_drift_seconds, durations.predicting_seconds, self._try_predicting),
@@ -219,7 +215,7 @@ class Forecast:
             each += machine.python_slowness * _RANDOM_START_SECONDS
             each += self._ode_seconds[case] / case.seeds
         batch_count = math.ceil(seeds / batches.batch_size(case, kept=False))
-        if self._layout == "grid" and batches.is_small_case(case):
+        if batches.is_bundled(case, self._layout):
             batch_count = 0  # Many such cases are started and saved together.
         return (
             case.backend.busy_runs(seeds) * case.steps[-1] * step_seconds

@@ -10,6 +10,7 @@ into *tasks*, which run side by side. A *case* is one model, start and dimension
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from tabulate import tabulate
@@ -34,7 +35,7 @@ from sgdlimit.costs.jobs import (
     wall_seconds,
 )
 from sgdlimit.execution import events, sequential
-from sgdlimit.execution.tasks import MissingRuns, is_bundled
+from sgdlimit.execution.tasks import MissingRuns
 from sgdlimit.problem.language.equations import graph_of
 from sgdlimit.runs.case import Case
 from sgdlimit.storage.cache_index import CachedCase, CacheIndex
@@ -108,15 +109,19 @@ class StudyPlan:
     def _is_integrated(self, case: Case) -> bool:
         """Return whether `integrate` solves the case's ODEs. A grid's small cases solve theirs with
         their runs, and so does each seed that has its own."""
-        return case.seeds_share_odes and not is_bundled(case, self._study.layout)
+        return case.seeds_share_odes and not batches.is_bundled(case, self._study.layout)
 
-    def _fixed_work(self) -> tuple[float, float]:
-        """Return the fixed estimates of the tasks of `integrate`, and of the first tasks of one job
+    @cached_property
+    def _fixed_work(self) -> dict[str, float]:
+        """The fixed estimates of the tasks of `integrate`, and of the first tasks of one job
         `simulate`. A job decides by those whether it needs a cluster, and logs them."""
         cases = self._first_cases
         integrated = batches.ode_groups(filter(self._is_integrated, cases))
         run_seconds = sum(durations.run_seconds(case, case.seeds) for case in cases)
-        return sum(group.seconds for group in integrated), run_seconds / self._jobs.count
+        return {
+            "integrate": sum(group.seconds for group in integrated),
+            "simulate": run_seconds / self._jobs.count,
+        }
 
     def _computing_job(
         self, cases: Sequence[Case], tasks: Tasks, serial: float, usable_cores: int
@@ -130,7 +135,6 @@ class StudyPlan:
     def _estimate_jobs(self) -> dict[str, JobTime]:
         """Return the time of each job that is not instant, by the name of its log."""
         study, jobs, cases, forecast = self._study, self._jobs, self._cases, self._forecast
-        _, fixed_run_seconds = self._fixed_work()
         integrated = list(filter(self._is_integrated, cases))
         ode_seconds = list(map(forecast.shared_ode_seconds, integrated))
         integrate = self._computing_job(
@@ -145,7 +149,7 @@ class StudyPlan:
         # With `auto`, the job reads and judges its results, and again after adding seeds.
         analyses = (study.analyses > 1) + (self._last_cases != study.cases)
         serial = _CACHING_SHARE * storing + analyses * (judging + _READING_SHARE * storing)
-        serial += _CLUSTER_START_SECONDS if fixed_run_seconds > QUICK_SECONDS else 0
+        serial += _CLUSTER_START_SECONDS if self._fixed_work["simulate"] > QUICK_SECONDS else 0
         work = sum(map(self._computing_seconds, cases)) - sum(ode_seconds)
         longest = max(forecast.run_seconds(x, min(x.seeds, x.backend.group)) for x in cases)
         workers = 1 if jobs.needs_gpus else jobs.cores_to_simulate()  # The plan is for one GPU.
@@ -181,11 +185,10 @@ class StudyPlan:
         """Return the times of the study's jobs from an empty cache, as an earlier run logged them
         if it did, and whether all those times were measured so."""
         logs = Path("logs", self._name, canonical.version(self._study))
-        whole_work = dict(zip(("integrate", "simulate"), self._fixed_work(), strict=True))
         times, all_measured = {}, True
         for job, estimated in self._estimated_jobs.items():
             log, rule = events.read(logs / f"{job}.jsonl"), job.partition("-")[0]
-            measured = _measured_job(log, estimated, whole_work.get(rule, 0))
+            measured = _measured_job(log, estimated, self._fixed_work.get(rule, 0))
             times[job] = measured or estimated
             all_measured &= measured is not None
         return self._in_order(times, priority), all_measured

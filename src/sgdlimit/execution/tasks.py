@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sgdlimit.costs.batches import is_small_case, span_seconds
+from sgdlimit.costs.batches import span_seconds
 from sgdlimit.problem.state import Arrays
 from sgdlimit.runs import solutions
 from sgdlimit.runs.batch import Batch
@@ -121,11 +121,6 @@ def simulate(
     cache.write(file, batch.run(between_kernel_calls))
     checkpoint.unlink(missing_ok=True)
     return batch.kernel_seconds
-
-
-def is_bundled(case: Case, layout: str) -> bool:
-    """Return whether a study of this layout runs the case by `simulate_bundle`."""
-    return layout == "grid" and is_small_case(case)
 
 
 def simulate_bundle(report: Report, cache_folder: Path, bundle: Sequence[MissingRuns]) -> float:

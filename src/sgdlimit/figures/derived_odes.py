@@ -58,6 +58,16 @@ def _has_symbols_for_a(case: Case) -> bool:
     return "a" in starts.variable_shapes(case.start, case.model)
 
 
+def model_to_derive(case: Case) -> Model:
+    """Return the model whose derived ODE is the case's."""
+    model = case.model
+    if _has_symbols_for_a(case) and "a(0)" not in own_lines(model):
+        # A derivation sees no start, and so would take the second layer a to be all ones. With a
+        # line for a(0), it keeps a as symbols, which stand for whatever the start gave.
+        model = dataclasses.replace(model, equations=f"{model.equations or ''}\na(0) = ones(p)")
+    return model
+
+
 def form_of(case: Case) -> Hashable:
     """Return a value that two cases share only if they have the same ODE in symbols."""
     model = case.model
@@ -104,13 +114,9 @@ def _equation(left: str, rows: list[str]) -> Equation:
 
 
 def _derive(case: Case) -> list[Paragraph] | None:
-    model = case.model
-    if field_count(model) > _MAX_FIELDS:
+    if field_count(case.model) > _MAX_FIELDS:
         return None
-    if _has_symbols_for_a(case) and "a(0)" not in own_lines(model):
-        # A derivation sees no start, and so would take the second layer a to be all ones. With a
-        # line for a(0), it keeps a as symbols, which stand for whatever the start gave.
-        model = dataclasses.replace(model, equations=f"{model.equations or ''}\na(0) = ones(p)")
+    model = model_to_derive(case)
     if Integrands(model, PrintedExpansion(graph_of(model))).products_of_dw() > _MAX_PRODUCTS:
         return None
     from sgdlimit.theory.derivation.ode import DerivedODE

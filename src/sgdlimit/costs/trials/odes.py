@@ -150,8 +150,8 @@ def solving_seconds(case: Case, measures_seconds: float) -> float:
         loose = _loose_solve(drift, horizon)
         others = max(len(perturbed_drifts(drift)), 1)
         first = loose.seconds * (_main_solve_factor(drift) + others) + (1 + others) * at_records
-        fixed = [durations.solving_seconds(case, ode) for ode in case.odes]
-        return first * sum(fixed) / fixed[0]
+        fixed_first = durations.one_ode_seconds(case, case.odes[0])
+        return first * durations.solving_seconds(case) / fixed_first
     sampled, total = _SampledOde(drift, horizon), 0.0
     for ode in case.odes:
         if ode in CONTROLS:

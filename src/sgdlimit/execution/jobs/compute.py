@@ -23,14 +23,14 @@ from typing import Any
 
 from sgdlimit.analysis.result import Result
 from sgdlimit.costs import batches, durations
-from sgdlimit.costs.batches import batch_bytes
+from sgdlimit.costs.batches import batch_bytes, is_bundled
 from sgdlimit.costs.jobs import QUICK_SECONDS, Jobs
 from sgdlimit.execution import sequential, tasks
 from sgdlimit.execution.cluster.execute import Pool, Task, execute
 from sgdlimit.execution.events import Sender
 from sgdlimit.execution.jobs import Job
 from sgdlimit.execution.jobs.request import Request
-from sgdlimit.execution.tasks import MissingRuns, is_bundled
+from sgdlimit.execution.tasks import MissingRuns
 from sgdlimit.kernels import gpu
 from sgdlimit.runs.case import Case, Span
 from sgdlimit.storage import contents
