@@ -7,7 +7,7 @@ from .api.predictions import fluctuations, required_dimension
 from .api.reruns import extend, rebuild
 from .api.runs import compare, first_passage, simulate
 from .api.stability import fixed_point, fixed_points
-from .api.studies import dataset, load, refit, select, summary, sweep
+from .api.studies import dataset, load, model_of, refit, select, summary, sweep
 from .problem.activations import Activation
 from .problem.keys.spectrum import Spectrum
 from .problem.keys.tables import Schedule
@@ -39,6 +39,7 @@ __all__ = [
     "integrate",
     "load",
     "measure",
+    "model_of",
     "optimize",
     "overlay",
     "plot",

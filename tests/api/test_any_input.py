@@ -164,6 +164,7 @@ def calls():
             "teacher_second": None,
             "start": "fixed",
         },
+        "model_of": {"study": study, "d": 16},
         "summary": {"study": study, "horizon": None},
         "refit": {"study": sl.load(STORE), "horizon": None},
         "rebuild": {"run": both, "seeds": None},

@@ -82,6 +82,23 @@ def test_selecting_by_defaults_rows_and_rounded_values(study):
             sl.select(layered, **wanted)
 
 
+def test_a_studys_model_is_the_one_that_its_keys_give(study):
+    assert sl.model_of(study, gamma_eff=1) == sl.Model(p=3, k=2, gamma=3, noise=0.01)
+    with pytest.raises(ValueError, match=r"have 2 models; .* which are d, gamma, gamma_eff"):
+        sl.model_of(study)
+    keys = {"p": 1, "k": 1, "gamma": 0.5, "equations": "dw = c*gamma*sign(z); risk = step(-h*z)"}
+    own = sl.sweep(**keys, parameters={"c": [1, 2]}, d=[8, 16], seeds=1, progress=False)
+    assert sl.model_of(own, c=2) == sl.Model(**keys, parameters={"c": 2})
+
+
+def test_the_model_of_a_study_that_an_earlier_version_stored_gives_its_ode():
+    case = next(iter(sl.load(ROOT / "tests/data/format-1.zarr").children.values()))
+    keys = {key: case.attrs[key] for key in ("d", "p", "gamma")}
+    model = sl.model_of(ROOT / "tests/data/format-1.zarr", **keys)
+    ode = sl.integrate(model, case.attrs["start"], t=case.time.values)
+    np.testing.assert_allclose(ode.Q, case["ode"].Q, atol=1e-7)
+
+
 def test_a_path_stands_for_its_study_and_other_things_are_refused(study):
     path = ROOT / "tests/data/format-1.zarr"
     assert sl.summary(str(path)).identical(sl.summary(sl.load(path)))

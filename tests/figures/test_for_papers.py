@@ -3,6 +3,7 @@
 import io
 import re
 import zlib
+from itertools import pairwise
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -73,6 +74,19 @@ def test_a_pdf_embeds_truetype_fonts_without_their_layout_tables(tmp_path):
     assert "glyf" in font
     assert "GPOS" not in font
     assert Options().drop_tables == defaults
+
+
+@pytest.mark.parametrize("ends", [(2048, 131072), (4e4, 3e5), (4e-4, 3e-2), (9e3, 1.1e5)])
+def test_a_short_logarithmic_axis_has_labels_that_stand_apart(ends):
+    figure, ax = plt.subplots(figsize=(3.4, 3), layout="constrained")
+    drawing.draw_panel(ax, Panel("d", "R", [Series("SGD", ends, [1, 2], "line")], log="x"))
+    figure.draw_without_rendering()
+    low, high = ax.get_xlim()
+    shown = [label for label in ax.get_xticklabels() if low <= label.get_position()[0] <= high]
+    boxes = [label.get_window_extent() for label in shown]
+    plt.close(figure)
+    assert len(boxes) >= 2
+    assert all(right.x0 - left.x1 > boxes[0].height / 2 for left, right in pairwise(boxes))
 
 
 def test_the_citation_is_of_this_version():

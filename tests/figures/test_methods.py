@@ -146,13 +146,28 @@ def test_the_methods_have_words_for_every_ode():
         ),
         (
             {"equations": OJA, "p": 1, "start": {"Q": 1, "M": 0.5}},
-            ["g plus each w*/√d times", "1 − decay/d", "Q = [[1]], M = [[0.5]]", "risk directly"],
+            [
+                "fresh vector plus each w*/√d times",
+                "1 − decay/d",
+                "Q = [[1]], M = [[0.5]]",
+                "risk directly",
+            ],
             [*NETWORK_WORDS, "scale", "quarter"],
         ),
         (
             {"equations": GAN, "spherical": True},
-            ["each input() is a new g", "adds dW/d to W", "direction of its own", "rescaled"],
-            [*NETWORK_WORDS, "scale·g", "x is"],
+            [
+                "each input() is a fresh vector",
+                "adds dW/d to W",
+                "direction of its own",
+                "rescaled",
+            ],
+            [*NETWORK_WORDS, "scale times", "x is", "The name w"],
+        ),
+        (
+            {"equations": "w = W[0]; g = tanh(w @ x); dW = [gamma*g*x]", "p": 1},
+            ["which is a fresh vector", "The name w has a meaning of its own"],
+            ["vector g", "is g"],
         ),
         (
             {"equations": BIASES, "start": {"name": "fixed", "variables": {"b": [1, 2]}}},

@@ -66,6 +66,10 @@ OTHERS = {
     },
     "a long time": {"momentum": 0.5, "batch": 4, "readout": "sqrt", "p": 3, "schedule": "1 - t"},
     "many stages": {"p": 1, "k": 1, "schedule": sl.Schedule(alpha=STAGES, value=STAGES[::-1])},
+    "nearest prototype": {
+        "equations": "x = input() + W_star[0]\nwin = step([1, -1] * (h[0] - h[1] + Q[1, 1]))\n"
+        "dW = gamma * win[:, None] * (x - W)\nrisk = win[1]"
+    },
     "unlike units": {"equations": "f = [1, 2] @ sigma(h)\ny0 = sigma(z1) - sigma(z2) / 3"},
     "names": {
         "parameters": {"E": 0.5, "lambda": 0.2, "my_rate_2": 0.3, "j": 2, "xi": 0.1, "C": [1, 2]},
@@ -260,6 +264,12 @@ def test_hebbs_and_the_perceptrons_rules_take_a_row_each():
     assert rows_of(hebb)[1].endswith(r"= \gamma \sqrt{\frac{2 P}{\pi}}")
     for ode in hebb, perceptron:
         assert [len(x.rows) for _, equations in ode.paragraphs() for x in equations] == [1, 1, 1]
+
+
+def test_two_steps_that_exclude_each_other_leave_no_moment():
+    model = chosen("nearest prototype")
+    assert r"\Phi_{2}" not in sl.derive(model).latex()
+    check_truth(model)
 
 
 def test_a_small_model_is_simplified_under_the_signs_that_it_states():

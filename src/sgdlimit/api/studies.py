@@ -24,7 +24,8 @@ from sgdlimit.config import schema
 from sgdlimit.costs import memory
 from sgdlimit.execution import in_memory, staleness
 from sgdlimit.execution.cluster.execute import Pool
-from sgdlimit.runs.description import from_description
+from sgdlimit.problem.model import Model
+from sgdlimit.runs.description import from_description, parameter_rows
 from sgdlimit.storage import provenance, selection, store, variables
 
 # A study as `load` gives it, or a path for `load`.
@@ -171,6 +172,40 @@ def select(study: AnyStudy, **wanted: Any) -> xr.DataTree:
     _check_tree(study)
     chosen = selection.matching_cases(study.attrs, wanted)
     return store.subtree(study.attrs, {name: study.children[name] for name in chosen})
+
+
+def model_of(study: AnyStudy, **wanted: Any) -> Model:
+    """Return the model that a study ran, for `derive`, `fixed_points` or any other function.
+
+    Parameters
+    ----------
+    study
+        As in `select`.
+    **wanted
+        If the study has several models, choose the cases of one, as in `select`.
+
+    Returns
+    -------
+    Model
+        The one model of those cases.
+
+    Examples
+    --------
+    >>> import sgdlimit as sl
+    >>> study = sl.sweep(d=[64, 256], p=2, gamma=[1, 2], seeds=8, progress=False)
+    >>> sl.model_of(study, gamma=2).gamma_eff
+    1.0
+    """
+    cases = [result.case for result in _results(select(study, **wanted))]
+    model, *others = dict.fromkeys(case.model for case in cases)
+    if others:
+        rows = parameter_rows(cases)
+        keys = [key for key in rows[0] if any(row[key] != rows[0][key] for row in rows)]
+        raise ValueError(
+            f"these cases have {len(others) + 1} models; choose one by the keys in which the cases "
+            f"differ, which are {', '.join(keys)}"
+        )
+    return model
 
 
 def sweep(

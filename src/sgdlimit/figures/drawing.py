@@ -15,7 +15,7 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
@@ -119,11 +119,13 @@ def _draw_series(ax: Axes, series: Series, colour_count: int, log: str) -> Any:
 
 
 def _label_logarithmic(axis: Axis) -> None:
-    """Label a logarithmic axis at powers of ten, and also at 2 and 5 times those if it is short."""
+    """Label a logarithmic axis at powers of ten, and also between those if it is short."""
     low, high = axis.get_view_interval()
     axis.set_minor_formatter(NullFormatter())
     if high < 100 * low:  # Too few powers of ten to read a scale from.
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        # Side by side, labels such as 50000 and 100000 would touch on all but the shortest axes.
+        is_crowded = isinstance(axis, XAxis) and high > 10 * low
+        axis.set_major_locator(LogLocator(subs=(1, 3) if is_crowded else (1, 2, 5)))
         axis.set_major_formatter("{x:g}")
 
 

@@ -34,7 +34,7 @@ _LOSSES = {
 }
 # What each built-in name means, unless the model has its own line or parameter of that name.
 _MEANINGS = {
-    "input": "each input() is a new g, and input(n) has n of them as its rows",
+    "input": "each input() is a fresh vector, and input(n) has n of them as its rows",
     "zeta": "zeta is a standard normal",
     "normal": "each normal() is a new standard normal, or an array of them",
     "uniform": "each uniform() is a new uniform number from 0 to 1, or an array of them",
@@ -235,7 +235,7 @@ def _input_meanings(model: Model) -> Iterator[str]:
     reads_entry_of_z = any(map(TEACHER_FIELD.fullmatch, read))
     reads_input = reads_entry_of_z or graph.step_line == "dw" or not read.isdisjoint({"x", *FIELDS})
     if reads_input and not is_own_input(model):
-        text = "scale·g" if "scale" in graph.lines else "g"
+        text = "scale times a fresh vector" if "scale" in graph.lines else "a fresh vector"
         text += " plus each w*/√d times its entry of shift" * ("shift" in graph.lines)
         yield f"x is the sample's input, which is {text}"
     on_vectors = is_written_on_vectors(model)
@@ -277,6 +277,8 @@ def _meaning_sentences(model: Model) -> Iterator[str]:
         meanings.append(f"{name} {verb} at {name}(0)")
     if meanings:
         yield f"Here {'; '.join(meanings)}."
+    if "w" in {*graph.lines, *graph.first_values, *(model.parameters or ())}:
+        yield "The name w has a meaning of its own in those lines, and nowhere else in this text."
     yield f"Each step {join(_step_clauses(model))}."
     if graph.has_schedule:
         yield f"The line schedule multiplies the step {graph.step_line}."
@@ -290,7 +292,7 @@ def _line_sentences(models: Sequence[Model], is_first: bool) -> Iterator[str]:
         f"We {'' if is_first else 'also '}studied a one-pass algorithm in d dimensions, with "
         f"p = {p} trained vector{'s' * (p != '1')} w and k = {k} fixed vector{'s' * (k != '1')} w*."
     )
-    yield from _input_sentences(models, "each new random vector g in a sample")
+    yield from _input_sentences(models, "each fresh vector in a sample")
     yield "Equations on one sample defined a step, and the risk as the mean of the line risk."
     by_lines: dict[str, list[Model]] = {}
     for model in models:

@@ -11,7 +11,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import sympy
@@ -43,6 +43,7 @@ from sgdlimit.theory.means.closed_forms.terms import Factor, Kind
 
 _MAX_INLINE_OPERATIONS = 10  # A longer closed form is named.
 _MAX_SLOTS = 8  # The mean of a product with more is left as it is.
+_ZERO_UNLESS_POSITIVE = "step", "relu"
 _LETTERS = "JKLN"  # For moments other than Saad and Solla's I₂, I₃ and I₄.
 _SAAD_AND_SOLLA = ["sigma"] * 2, ["sigma'", "", "sigma"], ["sigma'", "sigma'", "sigma", "sigma"]
 
@@ -171,6 +172,8 @@ class Moments:
                 slots += [(Slot(atom.name), atom.args[0])] * count
             else:
                 return Mean(sympy.Mul(*atoms))
+        if _has_exclusive_factors(slots):
+            return sympy.S.Zero
         if len(slots) > _MAX_SLOTS:
             return Mean(sympy.Mul(*atoms))
         slots.sort(key=lambda pair: pair[0].rank)
@@ -289,11 +292,7 @@ class Moments:
     def _name_minor(self, minor: Expr) -> Expr:
         """Return a stand-in for a minor. Two that differ only in their signs share one."""
         variances = {self.covariance_symbol(slot, slot) for slot in range(_MAX_SLOTS)}
-        near_identity = {
-            x: 1 if x in variances else sympy.Rational(1, 64) for x in minor.free_symbols
-        }
-        size = sympy.S(minor.xreplace(near_identity))
-        if size.is_negative or (size == 0 and minor.could_extract_minus_sign()):
+        if is_usually_negative(minor, variances):
             return -self._name_minor(-minor)
         return self._minors.setdefault(minor, sympy.Dummy(real=True))
 
@@ -317,6 +316,20 @@ class Moments:
             mean = Mean(sympy.Mul(*map(Slot.at, moment.slots, variables)))
             equations.append(Equation(left, mean if value is None else value.xreplace(names), mean))
         return equations + minors
+
+
+def is_usually_negative(polynomial: Expr, variances: Collection[Expr]) -> bool:
+    """Return whether a polynomial is negative where the variances are 1 and its other symbols are
+    small. Exactly one of a polynomial and its opposite is so, since a tie goes by their form."""
+    values = {x: 1 if x in variances else sympy.Rational(1, 64) for x in polynomial.free_symbols}
+    size = sympy.S(polynomial.xreplace(values))
+    return bool(size.is_negative or (size == 0 and polynomial.could_extract_minus_sign()))
+
+
+def _has_exclusive_factors(slots: Sequence[tuple[Slot, Expr]]) -> bool:
+    """Return whether a product is always 0, as step(u)·step(−u) is. Each slot has its variable."""
+    variables = [variable for slot, variable in slots if slot.name in _ZERO_UNLESS_POSITIVE]
+    return any((u + v).expand() == 0 for u, v in itertools.combinations(variables, 2))
 
 
 def _without_empty_sums(expression: Expr) -> Expr:

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable
 import sympy
 from sympy import Expr
 
+from sgdlimit.theory.derivation.latex.moments import is_usually_negative
 from sgdlimit.theory.derivation.latex.naming import rebuilt
 from sgdlimit.theory.derivation.special import bivariate_normal_cdf, normal_erf
 
@@ -53,16 +54,15 @@ def _with_positive_factors(product: Expr) -> Expr:
 
     So PQ − M² keeps the form that it has under a root, and 1 − c and c − 1 become the same factor.
     """
-    near_start = {x: 1 if x.is_positive else sympy.Rational(1, 64) for x in product.free_symbols}
+    positive = {x for x in product.free_symbols if x.is_positive}
     factors = []
     for factor in sympy.Mul.make_args(product):
         base, exponent = factor.as_base_exp()
-        if base.is_Add and exponent.is_Integer and _is_polynomial(base):
-            size = sympy.S(base.xreplace(near_start))
-            if size.is_negative or (size == 0 and base.could_extract_minus_sign()):
-                factors += [(-base) ** exponent, (-1) ** exponent]
-                continue
-        factors.append(factor)
+        is_a_polynomial_factor = base.is_Add and exponent.is_Integer and _is_polynomial(base)
+        if is_a_polynomial_factor and is_usually_negative(base, positive):
+            factors += [(-base) ** exponent, (-1) ** exponent]
+        else:
+            factors.append(factor)
     return sympy.Mul(*factors)
 
 
