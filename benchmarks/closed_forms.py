@@ -150,7 +150,8 @@ def row(case):
     for is_closed in True, False:
         time, ode, records = in_a_new_process(measure, case, is_closed)
         error = max(np.abs(ode[name].values - values).max() for name, values in expected.items())
-        cells += [f"{time:.2g} s", f"{error:.0e}", *(f"{steps:,.0f}" for steps in records)]
+        stated = f"{error:.1e} ({ode.solver_error.item():.1e})"
+        cells += [f"{time:.2g} s", stated, *(f"{steps:,.0f}" for steps in records)]
     return f"| {' | '.join(cells)} |"
 
 
@@ -164,8 +165,14 @@ def rate_study():
 
 
 if __name__ == "__main__":
-    closed = "ODE", "error", "record, plain steps", "own steps", "a further record, own steps"
-    titles = "model", "reference", *closed, "sampled: ODE", "error", "record, plain steps"
+    closed = (
+        "ODE",
+        "error (stated)",
+        "record, plain steps",
+        "own steps",
+        "a further record, own steps",
+    )
+    titles = "model", "reference", *closed, "sampled: ODE", "error (stated)", "record, plain steps"
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     for case in cases():
         if case["name"] in sys.argv[1:] or not sys.argv[1:]:

@@ -34,6 +34,7 @@ from sgdlimit.runs import batch, solutions
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.passage import Passage
 
+import random_models
 from helpers import ROOT, assert_same_mean, run_case, run_with_stops, snakemake, write_config
 
 HOST = Path(__file__).parent / "host"
@@ -207,6 +208,29 @@ class TestOnDevice:
         gpu, cpu = (sl.simulate(own, start, device=x, **options) for x in ("cuda", "cpu"))
         for name, expected in cpu.items():
             np.testing.assert_allclose(gpu[name], expected, rtol=0, atol=1e-9)
+
+    @pytest.mark.filterwarnings("ignore:the numerical error")
+    @pytest.mark.parametrize("on_vectors", [False, True])
+    @pytest.mark.parametrize(
+        "number", [0, *(pytest.param(n, marks=EXHAUSTIVE) for n in range(1, 12))]
+    )
+    def test_random_programs(self, number, on_vectors):
+        keys = random_models.program(number, on_vectors) | {"inputs": "gaussian"}
+        keys.pop("start", None)  # From singular overlaps, rounding may choose another basis.
+        keys["gamma"] = keys.pop("gamma_eff")
+        own = sl.Model(**keys)
+        options = {"d": 210, "alpha": [0, 0.5, 1], "seeds": 3}
+        gpu, cpu = (sl.simulate(own, device=x, **options) for x in ("cuda", "cpu"))
+        for name in (name for name in cpu if not name.endswith("_error")):
+            np.testing.assert_allclose(gpu[name], cpu[name], rtol=1e-9, atol=1e-9)
+
+    @pytest.mark.parametrize("variant", [{"spectrum": [4, 0.5]}, {"momentum": 0.6}])
+    def test_runs_from_singular_overlaps_have_the_law_of_the_weights(self, variant):
+        own, options = model(k=1, **variant), {"d": 12, "alpha": 1, "seeds": 20_000}
+        gpu = sl.simulate(own, "span", device="cuda", **options)
+        cpu = sl.simulate(own, "span", engine="weights", **options)
+        assert_same_mean(gpu.Q.values, cpu.Q.values)
+        assert_same_mean(gpu.M.values**2, cpu.M.values**2)
 
     @pytest.mark.parametrize(
         ("variant", "test"),

@@ -199,6 +199,16 @@ def test_quadrature_is_smooth_in_omega(activation):
     assert abs(Q[0] - 2 * Q[1] + Q[2]).max() < 1e-3 * abs(Q[2] - Q[0]).max()
 
 
+@pytest.mark.parametrize("library", [math, np])
+def test_a_librarys_functions_give_the_drift_of_their_formula(library):
+    models = (
+        sl.Model(p=2, k=1, gamma=1, activation=sigma)
+        for sigma in (sl.Activation(library.sin, library.cos), "sin(x)")
+    )
+    own, formula = (sl.drift(model) for model in models)
+    assert abs(own.Q - formula.Q).max() < 1e-9
+
+
 def test_an_own_activation_is_its_source():
     first = sl.Activation(leaky, leaky_slope)
     with pytest.MonkeyPatch.context() as patch:

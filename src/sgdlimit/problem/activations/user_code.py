@@ -26,6 +26,7 @@ import numpy as np
 from sgdlimit import checks
 
 _Function = Callable[[float], float]
+_LibraryFunction = np.ufunc | types.BuiltinFunctionType  # Such as np.sin or math.sin.
 _MAX_ARRAY_SIZE = 100_000  # For an array that is written into the source.
 # Functions are checked here. The shift off round numbers makes the points miss kinks.
 _CHECK_POINTS = (np.linspace(-8, 8, 641) + np.pi / 1000).tolist()
@@ -142,11 +143,18 @@ class _SourceWriter:
         if (literal := _literal(value)) is not None:
             imports = self.definition("numpy", np) if "numpy" in literal else ""
             return f"{imports}{name} = {literal}\n"
-        if isinstance(value, np.ufunc | types.BuiltinFunctionType):
+        if isinstance(value, _LibraryFunction):
             # SciPy's ufuncs do not say which module they come from.
             home = getattr(value, "__module__", None) or "scipy.special"
             return f"from {home} import {value.__name__} as {name}\n"
         return self._function(name, getattr(value, "py_func", value))  # It may be compiled already.
+
+    def with_def(self, name: str, function: _Function) -> str:
+        """Return source that defines the function with `def`, even if it is a library's."""
+        if not isinstance(function, _LibraryFunction):
+            return self.definition(name, function)
+        wrapper = f"def {name}(x):\n    return library_{name}(x)\n"
+        return self.definition(f"library_{name}", function) + wrapper
 
     def _function(self, name: str, function: Any) -> str:
         """Return a function's source under this name, with no annotations or decorators."""
@@ -215,7 +223,7 @@ def run_source(source: str) -> dict[str, Any]:
             "Runs are known by that source, so write the values or functions into it"
         )
     if not all(isinstance(namespace.get(x), types.FunctionType) for x in ("sigma", "derivative")):
-        raise ValueError("an activation's file must define sigma(x) and derivative(x)")
+        raise ValueError("an activation's file must define sigma(x) and derivative(x) with def")
     return namespace
 
 
@@ -257,7 +265,7 @@ def check_derivative(source: str) -> None:
 def _write_source(sigma: _Function, derivative: _Function, float_defaults: bool) -> str:
     """Return source that defines the two functions, once it is trusted and has been checked."""
     writer = _SourceWriter(float_defaults)
-    source = writer.definition("sigma", sigma) + writer.definition("derivative", derivative)
+    source = writer.with_def("sigma", sigma) + writer.with_def("derivative", derivative)
     _TRUSTED_HASHES.add(_hash(source))
     check_derivative(source)
     written, given = run_source(source)["sigma"], getattr(sigma, "py_func", sigma)
