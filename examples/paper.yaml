@@ -1,5 +1,5 @@
 # The experiments of Veiga et al. (arXiv 2202.00293) at p=8, k=4 and γ = 8·d^(-δ).
-# The paper plots half of our risk. It takes about an hour of CPU time.
+# The paper plots half of our risk. It takes about a quarter of an hour of CPU time.
 
 replicate: 1
 

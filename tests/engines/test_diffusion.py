@@ -1,5 +1,8 @@
 """The engine `diffusion`, against the chain and the ODE."""
 
+import json
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -56,6 +59,27 @@ def test_the_spread_at_any_d_is_the_predicted_one():
     paths = sl.compare(MODEL, d=d, t=t, seeds=2000, engine="diffusion", diffusion_step=1 / 32)
     gaps = (paths.M - paths.M_ode).values / np.sqrt(MODEL.dt(d))
     assert_mean(gaps**2, sl.fluctuations(MODEL, t=t).M_std.values ** 2)
+
+
+def test_the_error_from_a_late_pulse_of_the_learning_rate_is_the_predicted_one():
+    pulse = "0.05 + step(t - 8)*step(8.2 - t)"
+    model, d = sl.Model(p=1, k=1, gamma=0.5, noise=0.01, schedule=pulse), 10**7
+    paths = sl.compare(model, d=d, t=[9], seeds=8192, engine="diffusion")
+    predicted = sl.fluctuations(model, t=[9]).error_mean.item()
+    assert_mean(paths.error.values / np.sqrt(model.dt(d)), predicted)
+
+
+@pytest.mark.parametrize(("schedule", "is_refused"), [(None, False), ("1/(1 + t)", True)])
+def test_a_path_of_version_0_2_is_made_again_unless_its_model_reads_the_time(schedule, is_refused):
+    model = sl.Model(p=1, k=1, gamma=0.5, schedule=schedule)
+    path = sl.simulate(model, d=10**6, t=0.1, engine="diffusion")
+    path.attrs["provenance"] = json.dumps(json.loads(path.provenance) | {"numerics": 5})
+    with (
+        pytest.raises(ValueError, match="version 5 of the numerics")
+        if is_refused
+        else nullcontext()
+    ):
+        np.testing.assert_array_equal(sl.rebuild(path).Q, path.Q)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from sgdlimit.runs.identity import NUMERICS
 from helpers import run_case
 
 RECORDED = {
-    9: [
+    10: [
         10.679565610347614,
         0.36884344375906697,
         0.29817833584216463,
@@ -54,34 +54,34 @@ def test_the_rules_of_quadrature_change_only_with_the_version_of_the_numerics():
     models = [Model(p=3, k=2, gamma=6, teacher_activation=each) for each in ("tanh", "sign")]
     rates = [sl.drift(model).Q.sum() for model in models]
     np.testing.assert_allclose(
-        rates, {9: [0.4194673274284939, 1.5959792135923092]}[NUMERICS], rtol=1e-11
+        rates, {10: [0.4194673274284939, 1.5959792135923092]}[NUMERICS], rtol=1e-11
     )
 
 
 def test_the_closed_forms_change_only_with_the_version_of_the_numerics():
     rate = sl.drift(Model(p=3, k=2, gamma=6, teacher_activation="sign")).Q.sum()
-    np.testing.assert_allclose(rate, {9: 1.595890063741383}[NUMERICS], rtol=1e-11)
+    np.testing.assert_allclose(rate, {10: 1.595890063741383}[NUMERICS], rtol=1e-11)
 
 
 # For each kernel: a model's options, its engine, and the sum of two runs' overlaps by the version.
 KERNELS = {
-    "chain": ({}, "auto", {9: 6.187973909960528}),
+    "chain": ({}, "auto", {10: 6.187973909960528}),
     "chain with options": (
         {"gamma_second": 1, "weight_decay": 0.1, "spherical": True},
         "auto",
-        {9: 8.894115398946319},
+        {10: 8.894115398946319},
     ),
-    "batch": ({"batch": 5}, "auto", {9: 5.180358129893754}),
-    "momentum": ({"momentum": 0.5}, "auto", {9: 8.437821959833641}),
-    "bands": ({"spectrum": [0.5, 1.5]}, "auto", {9: 5.836734324135634}),
-    "blocks": ({}, "blocks", {9: 6.407485961914546}),
-    "weights": ({}, "weights", {9: 6.158123466659114}),
+    "batch": ({"batch": 5}, "auto", {10: 5.180358129893754}),
+    "momentum": ({"momentum": 0.5}, "auto", {10: 8.437821959833641}),
+    "bands": ({"spectrum": [0.5, 1.5]}, "auto", {10: 5.836734324135634}),
+    "blocks": ({}, "blocks", {10: 6.407485961914546}),
+    "weights": ({}, "weights", {10: 6.158123466659114}),
     "weights with options": (
         {"momentum": 0.5, "batch": 2, "inputs": "uniform"},
         "auto",
-        {9: 6.236160139148443},
+        {10: 6.236160139148443},
     ),
-    "diffusion": ({}, "diffusion", {9: 6.129570074668662}),
+    "diffusion": ({}, "diffusion", {10: 6.129570074668662}),
 }
 
 

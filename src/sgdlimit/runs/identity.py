@@ -20,7 +20,7 @@ from sgdlimit.runs.names import PREDICTIONS
 
 # Part of every cache key. Raise it with any change to the numbers that a case gives, so that no
 # result of the old code is reused; tests/runs/test_numerics.py fails until you do.
-NUMERICS = 9
+NUMERICS = 10
 _NAMING_VERSION = 1  # Part of the name of each case in a store, so it never changes.
 
 

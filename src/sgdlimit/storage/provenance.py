@@ -21,7 +21,8 @@ from sgdlimit.runs import description
 from sgdlimit.runs.case import Case
 from sgdlimit.runs.identity import NUMERICS
 
-_MIN_DIFFUSION_NUMERICS = 5  # The first version of the numerics whose diffusion is today's.
+# The first version of the numerics whose diffusion is today's, by whether the model reads the time.
+_MIN_DIFFUSION_NUMERICS = {False: 5, True: 10}
 
 
 @functools.cache
@@ -87,7 +88,8 @@ def case_to_run(attrs: Mapping[Any, Any]) -> Case:
     is not so of the *diffusion*, the one engine that only approximates SGD.
     """
     case, numerics = read_case(attrs)
-    oldest = 1 if case.backend.is_exact else _MIN_DIFFUSION_NUMERICS
+    reads_time = bool(graph_of(case.model).time_inputs)
+    oldest = 1 if case.backend.is_exact else _MIN_DIFFUSION_NUMERICS[reads_time]
     if numerics not in range(oldest, NUMERICS + 1):
         raise ValueError(
             f"this was made with version {numerics} of the numerics, and {NUMERICS} may give other "

@@ -5,6 +5,10 @@ solution of the ODE dΩ/dt = ψ from the shared start. Steps come in pairs, and 
 one Runge-Kutta step across it would take the pilot to nearly the same state as the two do. No step
 crosses the end of an *interval* in which the schedule is smooth. Steps are short enough to be
 stable at the start, and, if ψ reads the time, where each interval begins.
+
+A step's noise is that of a few samples, so only the sum over many steps is normal. Any interval
+may bring far more noise than the ones before it, and so each has many steps and begins with short
+ones.
 """
 
 import math
@@ -24,8 +28,10 @@ from sgdlimit.theory.noise.diffusion import DiffusionLimit
 from sgdlimit.theory.solving import refinement
 from sgdlimit.theory.solving.budget import MAX_STEPS
 
-_FIRST_STEP_SHARE = 1 / 32  # The first step is this share of the longest.
-_MAX_SHARE_OF_TIME = 1 / 16  # Any longer step is at most this share of the time so far.
+_FIRST_STEP_SHARE = 1 / 32  # An interval's first step is at most this share of the longest.
+# A step is at most this share of its interval. One that is longer than the first is also at most
+# this share of the time since the interval began.
+_MAX_SHARE_OF_TIME = 1 / 16
 _STABILITY_LIMIT = 0.75  # The most that a step times the largest eigenvalue of ψ's Jacobian may be.
 # The pilot's error in a unit of time, as a share of the size √(δt/batch) of SGD's own noise.
 _PILOT_TOLERANCE = 0.01
@@ -133,7 +139,8 @@ class Clock:
                 diffusion.fastest_rate(self._pilot[:, 0], interval.inside(at)) for at in interval
             ]
             self._stable_step = min(self.longest, _stable_step(min(max(rates), 1e12)))
-        h = max(_MAX_SHARE_OF_TIME * t, _FIRST_STEP_SHARE * self.longest)
+        h = max(_MAX_SHARE_OF_TIME * (t - interval.begin), _FIRST_STEP_SHARE * self.longest)
+        h = min(h, _MAX_SHARE_OF_TIME * (interval.end - interval.begin))
         h = min(h, self._stable_step, self._accurate_step)
         pair = Pair(t, min(t + 2 * h, interval.end), interval)
         before = self._pilot
