@@ -258,3 +258,8 @@ def test_an_activation_may_read_an_array_with_infinite_entries():
 )
 def test_a_typeset_dot_is_an_inner_product_and_other_products_cannot_be_misread(text, latex):
     assert printing.as_latex(lines.read(f"y = {text}")["y"].formula) == latex
+
+
+@pytest.mark.parametrize("text", ["(u @ v)*w", "u @ (v*w)", "u @ v/d"])
+def test_the_text_of_an_inner_product_keeps_the_brackets_that_a_reader_needs(text):
+    assert printing.as_text(lines.read(f"y = {text}")["y"].formula) == text

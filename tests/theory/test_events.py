@@ -243,3 +243,11 @@ def test_the_jacobian_is_right_where_no_short_step_keeps_a_switchs_sign(first, d
     b = drift.entries.overlap_count + drift.entries.variable_places["b"][0]
     jacobian = Jacobian(drift)(drift.start)
     np.testing.assert_allclose(jacobian[b, [0, b]], [1, -1], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("activation", "is_sampled"), [("sigma", False), ("tanh", True)])
+def test_a_line_with_no_value_is_put_down_to_sampling_only_if_there_is_some(activation, is_sampled):
+    lines = f"b(0) = 1; db = -1; decay = sqrt(b); f = mean({activation}(h + b))"
+    with pytest.raises(ValueError, match="has no value there") as refusal:
+        sl.integrate(sl.Model(p=1, k=1, gamma=1, equations=lines), alpha=2)
+    assert ("is sampled" in str(refusal.value)) == is_sampled

@@ -24,6 +24,10 @@ def _precedence(formula: Formula) -> int:
     return _PRECEDENCE.get(formula.name, _ATOM) if isinstance(formula, Call) else _ATOM
 
 
+def _is_matrix_product(formula: Formula) -> bool:
+    return isinstance(formula, Call) and formula.name == "@"
+
+
 def _text_operand(formula: Formula, min_precedence: int) -> str:
     """Return the formula's text, in brackets if its precedence is below `min_precedence`."""
     return as_text(formula) if _precedence(formula) >= min_precedence else f"({as_text(formula)})"
@@ -60,6 +64,8 @@ def as_text(formula: Formula) -> str:
     right = _text_operand(operands[1], _PRECEDENCE[name] + 1)
     if name not in ("*", "/"):
         return f"{left} {name} {right}"
+    if name == "*" and _is_matrix_product(operands[0]):  # u @ v*w could be read as u @ (v*w).
+        left = f"({left})"
     # The parser refuses x^3/2. So a numerator with any ^ gets brackets, unless it ends in one.
     if name == "/" and "^" in left and _precedence(operands[0]) < _ATOM and left[-1] != ")":
         left = f"({left})"
@@ -114,8 +120,7 @@ def _latex_product(left: Formula, right: Formula) -> str:
 
     A cross comes before a number or a list, which would otherwise read as more digits or an index.
     """
-    is_dot_product = isinstance(left, Call) and left.name == "@"
-    first = _latex_operand(left, _ATOM if is_dot_product else _PRECEDENCE["*"])
+    first = _latex_operand(left, _ATOM if _is_matrix_product(left) else _PRECEDENCE["*"])
     second = _latex_operand(right, _PRECEDENCE["^"])
     sign = r"\times" if re.match(r"(\\frac|\{)*[-\d\[]", second) else r"\,"
     return f"{first} {sign} {second}"

@@ -116,8 +116,10 @@ class DriftHistory:
         else:
             spreads = np.nan_to_num(np.ptp(rates[is_finite], axis=0), nan=np.inf)
             name = self._line_that_changes(int(spreads.argmax()))
-        fault = "has no value" if np.isinf(changes.max()) else "changes too abruptly"
+        fault = "has no value there" if np.isinf(changes.max()) else "changes too abruptly there"
+        if np.isinf(changes.max()) and self._drift.is_sampled:
+            fault += ". This ODE is sampled, so its error may be the cause; try an earlier time"
         return StalledError(
             f"the ODE's solver cannot get past t = {times[is_finite][-1]:.6g} {reason}: the line "
-            f"{graph.line_text(name)} {fault} there"
+            f"{graph.line_text(name)} {fault}"
         )
