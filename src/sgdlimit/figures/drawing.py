@@ -124,7 +124,8 @@ def _label_logarithmic(axis: Axis) -> None:
     axis.set_minor_formatter(NullFormatter())
     if high < 100 * low:  # Too few powers of ten to read a scale from.
         # Side by side, labels such as 50000 and 100000 would touch on all but the shortest axes.
-        is_crowded = isinstance(axis, XAxis) and high > 10 * low
+        has_long_labels = low < 1e-2 or high > 1e4
+        is_crowded = isinstance(axis, XAxis) and has_long_labels and high > 10 * low
         axis.set_major_locator(LogLocator(subs=(1, 3) if is_crowded else (1, 2, 5)))
         axis.set_major_formatter("{x:g}")
 
