@@ -76,7 +76,9 @@ def test_a_pdf_embeds_truetype_fonts_without_their_layout_tables(tmp_path):
     assert Options().drop_tables == defaults
 
 
-@pytest.mark.parametrize("ends", [(128, 8192), (2048, 131072), (4e4, 3e5), (4e-4, 3e-2), (9e3, 1.1e5)])
+@pytest.mark.parametrize(
+    "ends", [(128, 8192), (2048, 131072), (4e4, 3e5), (4e-4, 3e-2), (9e3, 1.1e5)]
+)
 def test_a_short_logarithmic_axis_has_labels_that_stand_apart(ends):
     figure, ax = plt.subplots(figsize=(3.4, 3), layout="constrained")
     drawing.draw_panel(ax, Panel("d", "R", [Series("SGD", ends, [1, 2], "line")], log="x"))
