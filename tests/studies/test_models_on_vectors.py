@@ -185,7 +185,11 @@ def test_a_figure_that_cannot_be_drawn_is_refused(keys, cause):
 @pytest.mark.parametrize(
     ("lines", "present", "absent"),
     [
-        (SANGER, ["each input() is a new", "h is x @ W.T", "adds dW/d to W"], ["dw", "z is"]),
+        (
+            SANGER,
+            ["each input() is a fresh vector", "h is x @ W.T", "adds dW/d to W"],
+            ["dw", "z is"],
+        ),
         (POOLED, ["adds dw.T @ x/d to W", "z is x @ W_star.T"], ["dW", "which is a fresh vector"]),
         (GRADIENT, ["x is the sample's input", "adds dW/d to W"], ["input()"]),
         ("x = 2*h; W = 0.5; f = W*mean(sigma(x))", ["adds dw·x/√d"], ["W_star", "x @"]),
