@@ -7,11 +7,11 @@ import sys
 import warnings
 
 import numpy as np
-from closed_forms import cases, in_a_new_process
+from closed_forms import cases, in_a_new_process, switch_off_closed_forms
 from speed import seconds
 
 import sgdlimit as sl
-from sgdlimit.theory.means import recognition, step_means
+from sgdlimit.theory.means import recognition
 from sgdlimit.theory.means.averages import lattice
 
 CHECKED_STEPS, CHECKED_SEEDS, DIFFUSION_SEEDS = 4096, 128, 4096
@@ -68,7 +68,7 @@ def solve_without(keys, switched_off):
     """Return the time and the stated error of an ODE, as text. This needs a new process."""
     warnings.simplefilter("ignore")
     if "closed forms" in switched_off:
-        step_means.closed_step = lambda *_, **__: None
+        switch_off_closed_forms()
     if "the lattice" in switched_off:
         lattice.affordable_size = lambda *_: None
     if "factored steps" in switched_off:
@@ -79,9 +79,8 @@ def solve_without(keys, switched_off):
         model = sl.Model(**keys, gamma=keys["p"], noise=noise)
         solutions.append(sl.integrate(model, "fixed", t=np.linspace(0, 10, 21)))
 
-    solve(
-        noise=2e-3
-    )  # This compiles. Its other noise keeps it from sharing the timed solve's work.
+    # This compiles. Its other noise keeps it from sharing the timed solve's work.
+    solve(noise=2e-3)
     return f"{seconds(lambda: solve(noise=1e-3)):.2g} s, {solutions[-1].solver_error.item():.0e}"
 
 

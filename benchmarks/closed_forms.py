@@ -114,15 +114,20 @@ def record_costs(model, is_closed):
     return [few / plain, few / own, (10 * many[0] - few) / 9 / own] if is_closed else [few / plain]
 
 
-def _refuse(*_):
-    raise TooLargeError("the benchmark has switched the closed forms off")
+def switch_off_closed_forms():
+    """Make every derivation of a closed form fail, for the rest of this process."""
+
+    def refuse(*_):
+        raise TooLargeError("the benchmark has switched the closed forms off")
+
+    Expansion.value = refuse
 
 
 def measure(case, is_closed):
     """Return the ODE's time and its solution, and a record's costs. This needs a new process."""
     warnings.simplefilter("ignore")
     if not is_closed:
-        Expansion.value = _refuse
+        switch_off_closed_forms()
     integrate, solutions = sl.integrate, []  # Importing is not timed.
 
     def solve():

@@ -224,14 +224,6 @@ class TestOnDevice:
         for name in (name for name in cpu if not name.endswith("_error")):
             np.testing.assert_allclose(gpu[name], cpu[name], rtol=1e-9, atol=1e-9)
 
-    @pytest.mark.parametrize("variant", [{"spectrum": [4, 0.5]}, {"momentum": 0.6}])
-    def test_runs_from_singular_overlaps_have_the_law_of_the_weights(self, variant):
-        own, options = model(k=1, **variant), {"d": 12, "alpha": 1, "seeds": 20_000}
-        gpu = sl.simulate(own, "span", device="cuda", **options)
-        cpu = sl.simulate(own, "span", engine="weights", **options)
-        assert_same_mean(gpu.Q.values, cpu.Q.values)
-        assert_same_mean(gpu.M.values**2, cpu.M.values**2)
-
     @pytest.mark.parametrize(
         ("variant", "test"),
         [
@@ -289,10 +281,17 @@ class TestOnDevice:
         assert on_gpu.device.item() == "cuda"
         assert on_gpu.error_mean.item() == pytest.approx(expected.error_mean.item(), abs=1e-9)
 
-    def test_the_law_is_that_of_the_weights_engine(self):
-        options = {"d": 6, "t": 3, "seeds": 20_000}
+    @pytest.mark.parametrize(
+        ("variant", "sizes"),
+        [
+            ({}, {"d": 6, "t": 3}),
+            ({"k": 1, "spectrum": [4, 0.5]}, {"d": 12, "alpha": 1}),
+            ({"k": 1, "momentum": 0.6}, {"d": 12, "alpha": 1}),
+        ],
+    )
+    def test_the_law_from_singular_overlaps_is_that_of_the_weights_engine(self, variant, sizes):
         gpu, cpu = (
-            sl.simulate(model(), "span", **options, **x)
+            sl.simulate(model(**variant), "span", seeds=20_000, **sizes, **x)
             for x in ({"device": "cuda"}, {"engine": "weights"})
         )
         assert_same_mean(gpu.Q.values, cpu.Q.values)

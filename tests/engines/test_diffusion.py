@@ -1,7 +1,6 @@
 """The engine `diffusion`, against the chain and the ODE."""
 
 import json
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -69,17 +68,17 @@ def test_the_error_from_a_late_pulse_of_the_learning_rate_is_the_predicted_one()
     assert_mean(paths.error.values / np.sqrt(model.dt(d)), predicted)
 
 
-@pytest.mark.parametrize(("schedule", "is_refused"), [(None, False), ("1/(1 + t)", True)])
-def test_a_path_of_version_0_2_is_made_again_unless_its_model_reads_the_time(schedule, is_refused):
-    model = sl.Model(p=1, k=1, gamma=0.5, schedule=schedule)
-    path = sl.simulate(model, d=10**6, t=0.1, engine="diffusion")
-    path.attrs["provenance"] = json.dumps(json.loads(path.provenance) | {"numerics": 5})
-    with (
-        pytest.raises(ValueError, match="version 5 of the numerics")
-        if is_refused
-        else nullcontext()
-    ):
-        np.testing.assert_array_equal(sl.rebuild(path).Q, path.Q)
+def test_a_path_of_version_0_2_is_made_again_unless_its_model_reads_the_time():
+    def old_path(schedule):
+        model = sl.Model(p=1, k=1, gamma=0.5, schedule=schedule)
+        path = sl.simulate(model, d=10**6, t=0.1, engine="diffusion")
+        provenance = json.loads(path.provenance) | {"numerics": 5}
+        return path.assign_attrs(provenance=json.dumps(provenance))
+
+    steady, scheduled = old_path(None), old_path("1/(1 + t)")
+    np.testing.assert_array_equal(sl.rebuild(steady).Q, steady.Q)
+    with pytest.raises(ValueError, match="version 5 of the numerics"):
+        sl.rebuild(scheduled)
 
 
 @pytest.mark.parametrize(

@@ -198,10 +198,15 @@ def _network_sentences(models: Sequence[Model]) -> Iterator[str]:
 # Models with lines of their own
 
 
-def _names_with_fixed_meanings(model: Model) -> set[str]:
-    """Return the names that the lines read, but which no line, variable or parameter defines."""
+def _defined_names(model: Model) -> set[str]:
+    """Return the names of the model's lines, variables and parameters."""
     graph = graph_of(model)
-    return names_read(graph.lines) - {*graph.lines, *graph.first_values, *(model.parameters or ())}
+    return {*graph.lines, *graph.first_values, *(model.parameters or ())}
+
+
+def _names_with_fixed_meanings(model: Model) -> set[str]:
+    """Return the names that the lines read, but which the model does not define."""
+    return names_read(graph_of(model).lines) - _defined_names(model)
 
 
 def is_written_on_vectors(model: Model) -> bool:
@@ -277,7 +282,7 @@ def _meaning_sentences(model: Model) -> Iterator[str]:
         meanings.append(f"{name} {verb} at {name}(0)")
     if meanings:
         yield f"Here {'; '.join(meanings)}."
-    if "w" in {*graph.lines, *graph.first_values, *(model.parameters or ())}:
+    if "w" in _defined_names(model):
         yield "The name w has a meaning of its own in those lines, and nowhere else in this text."
     yield f"Each step {join(_step_clauses(model))}."
     if graph.has_schedule:

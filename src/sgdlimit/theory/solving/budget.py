@@ -109,15 +109,16 @@ class DriftHistory:
             self._drift, lines, states[is_finite].T, times[is_finite]
         )
         changes = np.array([_relative_change(values) for values in line_values])
-        if not np.isinf(changes).any():  # A polynomial only passes on the changes of other lines.
+        has_no_value = np.isinf(changes).any()
+        if not has_no_value:  # A polynomial only passes on the changes of other lines.
             changes[[not switches_in(graph, [line]) for line in lines]] = 0
         if changes.max() > _ABRUPT_CHANGE:  # The first that changes much is the cause of the rest.
             name = names[np.argmax(changes >= changes.max() / 2)]
         else:
             spreads = np.nan_to_num(np.ptp(rates[is_finite], axis=0), nan=np.inf)
             name = self._line_that_changes(int(spreads.argmax()))
-        fault = "has no value there" if np.isinf(changes.max()) else "changes too abruptly there"
-        if np.isinf(changes.max()) and self._drift.is_sampled:
+        fault = "has no value there" if has_no_value else "changes too abruptly there"
+        if has_no_value and self._drift.is_sampled:
             fault += ". This ODE is sampled, so its error may be the cause; try an earlier time"
         return StalledError(
             f"the ODE's solver cannot get past t = {times[is_finite][-1]:.6g} {reason}: the line "
